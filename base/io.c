@@ -15,8 +15,7 @@
  * own queue: further requests would wait for a kernel thread that competes with the caller. So the
  * rings of one transfer divide that depth, down to MIN_DEPTH each. */
 enum { RING_DEPTH = 128, MIN_DEPTH = 32, REAP_COUNT = 4 };
-/* Waking a thread costs about as much as issuing a dozen requests. */
-enum { REQUESTS_PER_THREAD = 64, PREAD_THREADS = 32, DRAIN_POLL_NS = 100000 };
+enum { PREAD_THREADS = 32, DRAIN_POLL_NS = 100000 };
 #define RING_BUFFER_BYTES ((size_t)RING_DEPTH * IO_LENT_BYTES)
 
 /* One caller at a time borrows a ring, and returns it with nothing in flight. So no request
@@ -272,7 +271,7 @@ static embtier_status run(struct transfer *transfer)
     if (!transfer->io->uring)
         return pool_run(transfer->io->pool, transfer->count, run_one, transfer);
     struct pool *pool = transfer->caller.pool;
-    return pool_run(pool, clamp(transfer->count / REQUESTS_PER_THREAD, 1, pool_threads(pool)),
+    return pool_run(pool, clamp(transfer->count / IO_REQUESTS_PER_THREAD, 1, pool_threads(pool)),
                     run_share, transfer);
 }
 

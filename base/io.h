@@ -9,6 +9,8 @@
 
 /* A read up to this size needs no buffer from the caller. */
 enum { IO_LENT_BYTES = 16384 };
+/* A thread's least share of a transfer. Waking one costs about as much as a dozen requests. */
+enum { IO_REQUESTS_PER_THREAD = 64 };
 
 struct io_request {
     int fd;

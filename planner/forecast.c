@@ -8,13 +8,6 @@
 
 #define DAY_S 86400.0
 
-/* These constants mirror the engine: its largest read request, a thread's least share of a call's
- * keys and of its requests, and the stripes of its cache. */
-#define MAX_REQUEST_BYTES 0x1p18
-#define KEYS_PER_THREAD 512.0
-#define REQUESTS_PER_THREAD 64.0
-#define MIN_STRIPE_BYTES (4.0 * MIB)
-#define MAX_STRIPES 16.0
 /* A call's fixed costs, in lookups of a short row: for each table, and for each stripe of a table
  * in which it has a miss or writes. */
 #define TABLE_CALL_LOOKUPS 45.0
@@ -44,21 +37,23 @@ static struct reads reads_sum(struct reads a, struct reads b)
     return (struct reads){a.requests + b.requests, a.bytes + b.bytes};
 }
 
-static double reading_threads(const struct plan *plan, double requests)
+static double reading_threads(const struct plan *plan, const struct point *point, double requests)
 {
-    return fmin(fmax(floor(requests / REQUESTS_PER_THREAD), 1), plan->options.run.store.threads);
+    return fmin(fmax(floor(requests / point->sizing.reads_per_thread), 1),
+                plan->options.run.store.threads);
 }
 
-static double wait_seconds(const struct plan *plan, struct reads reads)
+static double wait_seconds(const struct plan *plan, const struct point *point, struct reads reads)
 {
-    double issuers = profile_speedup(&plan->profile, reading_threads(plan, reads.requests));
+    double issuers = profile_speedup(&plan->profile, reading_threads(plan, point, reads.requests));
     return profile_read_seconds(&plan->profile, fmin(reads.requests, 1), reads.requests,
                                 reads.bytes, issuers);
 }
 
 /* Returns the expected reads for one call's rows, which lie at random among stored_rows others.
  * Requests read whole pages, and adjacent pages share a request. */
-static struct reads reads_among(double rows, double stored_rows, double record_bytes)
+static struct reads reads_among(const embtier_sizing *sizing, double rows, double stored_rows,
+                                double record_bytes)
 {
     if (rows <= 0) return (struct reads){0};
     double pages = stored_rows * record_bytes / SSD_PAGE_BYTES;
@@ -66,7 +61,8 @@ static struct reads reads_among(double rows, double stored_rows, double record_b
     double none_starts = pow(unread, SSD_PAGE_BYTES / record_bytes), skipped = none_starts * unread;
     struct reads reads = {pages * (1 - none_starts) * skipped,
                           pages * (1 - skipped) * SSD_PAGE_BYTES};
-    reads.requests = fmax(fmax(reads.requests, reads.bytes / MAX_REQUEST_BYTES), fmin(rows, 1));
+    reads.requests =
+        fmax(fmax(reads.requests, reads.bytes / sizing->max_read_bytes), fmin(rows, 1));
     return reads;
 }
 
@@ -122,10 +118,10 @@ static struct reads batch_reads(const struct plan *plan, const struct table *tab
         record_bytes =
             (double)(sizing->packed_disk_bytes - sizing->packed_index_bytes) / table->rows;
     if (appended_rows == 0 || appended_rows > table->rows)
-        return reads_among(rows, table->rows * (appended_rows ? 1.5 : 1), record_bytes);
+        return reads_among(sizing, rows, table->rows * (appended_rows ? 1.5 : 1), record_bytes);
     first_rows = fmin(first_rows, rows);
-    return reads_sum(reads_among(first_rows, table->rows, record_bytes),
-                     reads_among(rows - first_rows, appended_rows, record_bytes));
+    return reads_sum(reads_among(sizing, first_rows, table->rows, record_bytes),
+                     reads_among(sizing, rows - first_rows, appended_rows, record_bytes));
 }
 
 static double repeat_misses(const struct table *table)
@@ -162,7 +158,7 @@ static struct reads lookup_reads(const struct plan *plan, const struct table *ta
     double span = fmax(GROUP_EVICTION_BATCHES * rows * groups.count, grouped);
     return reads_sum(
         batch_reads(plan, table, rows - grouped, table->interval->first_uses / batches),
-        reads_among(grouped, span, table->sizing->record_bytes));
+        reads_among(table->sizing, grouped, span, table->sizing->record_bytes));
 }
 
 static double used_row_bytes(const struct table *table)
@@ -171,12 +167,11 @@ static double used_row_bytes(const struct table *table)
 }
 
 /* Returns the fixed costs of a table's calls in an interval, in lookups of a short row. */
-static double call_costs(const struct point *point, const struct table *table)
+static double call_costs(const struct table *table)
 {
     double calls = (double)table->interval->batches;
     if (calls == 0) return 0;
-    double bytes = fmax((double)MAX(point->dram_bytes, point->pmem_bytes), MIN_STRIPE_BYTES);
-    double stripes = fmin(exp2(floor(log2(bytes / MIN_STRIPE_BYTES))), MAX_STRIPES);
+    double stripes = table->sizing->stripes;
     double visits = -stripes * expm1(-table->traffic.misses / calls / stripes);
     if (table->trains) visits -= stripes * expm1(-table->traffic.past_gpu / calls / stripes);
     return calls * (TABLE_CALL_LOOKUPS + STRIPE_VISIT_LOOKUPS * visits);
@@ -195,7 +190,7 @@ static double host_ns(const struct forecast *forecast, const struct table *table
     double far_rows = far_share * (traffic->past_gpu - traffic->past_dram) +
                       profile->values[PMEM_SLOWDOWN] * (pmem_hits + 2 * traffic->promotions);
     double ns =
-        call_costs(forecast->point, table) * profile_row_ns(profile, LOOKUP_NS, SHORT_ROW_BYTES) +
+        call_costs(table) * profile_row_ns(profile, LOOKUP_NS, SHORT_ROW_BYTES) +
         ids * profile_row_ns(profile, LOOKUP_NS, weight_bytes) +
         far_rows * profile_row_ns(profile, DRAM_NS, used_row_bytes(table)) +
         (traffic->misses + traffic->second_reads) * profile_row_ns(profile, MISS_NS, row_bytes) +
@@ -217,10 +212,11 @@ static double gpu_seconds(const struct plan *plan, const struct table *table)
             table->traffic.past_gpu * table->sizing->row_bytes / (values[GPU_LINK_MB_PER_S] * 1e6));
 }
 
-static double speedup(const struct plan *plan)
+static double speedup(const struct plan *plan, const struct point *point)
 {
     const struct run_options *run = &plan->options.run;
-    double threads = fmin(run->store.threads, ceil((double)run->batch_ids / KEYS_PER_THREAD));
+    double threads =
+        fmin(run->store.threads, ceil((double)run->batch_ids / point->sizing.keys_per_thread));
     return profile_speedup(&plan->profile, threads);
 }
 
@@ -291,6 +287,7 @@ static double entering_share(const struct forecast *forecast, size_t t)
 static void add_interval(struct forecast *forecast, size_t index)
 {
     const struct plan *plan = forecast->plan;
+    const struct point *point = forecast->point;
     const struct profile *profile = &plan->profile;
     const struct interval *interval = &plan->sample.intervals[index];
     size_t half = index >= plan->sample.interval_count / 2;
@@ -304,25 +301,26 @@ static void add_interval(struct forecast *forecast, size_t index)
         lookup = reads_sum(lookup, lookup_reads(plan, table, groups, batches));
         apply = reads_sum(apply, batch_reads(plan, table, traffic->second_reads / batches, 0));
         ns += host_ns(forecast, table);
-        if (forecast->point->gpu_bytes) seconds += gpu_seconds(plan, table);
+        if (point->gpu_bytes) seconds += gpu_seconds(plan, table);
         table->appended_rows += traffic->rows_written;
         packed_bytes += traffic->rows_written * table->packing_bytes;
         written_bytes += (compacts(table, table->appended_rows) ? WRITE_AMPLIFICATION : 1) *
                          traffic->rows_written * table->sizing->record_bytes;
     }
-    if (forecast->point->gpu_bytes)
+    if (point->gpu_bytes)
         seconds +=
             (plan->options.run.trains ? 2 : 1) * batches * profile->values[GPU_CALL_US] * 1e-6;
     forecast->most_requests = fmax(forecast->most_requests, lookup.requests);
     /* All tables' reads are in flight together, so a call waits for the SSD once. */
-    double ssd_seconds = batches * (wait_seconds(plan, lookup) + wait_seconds(plan, apply));
-    seconds += ns * 1e-9 / speedup(plan) + ssd_seconds;
+    double ssd_seconds =
+        batches * (wait_seconds(plan, point, lookup) + wait_seconds(plan, point, apply));
+    seconds += ns * 1e-9 / speedup(plan, point) + ssd_seconds;
     /* Writes and packing run in the background, so they add time only once the SSD is saturated. */
     ssd_seconds += (written_bytes + packed_bytes) / (profile->values[SSD_WRITE_MB_PER_S] * 1e6) +
                    packed_bytes / (profile->values[SSD_READ_MB_PER_S] * 1e6);
 
     struct sums *sums = &forecast->halves[half];
-    add_counts(sums, interval, &forecast->point->traffic[index]);
+    add_counts(sums, interval, &point->traffic[index]);
     sums->seconds += fmax(seconds, ssd_seconds);
     sums->requests += batches * (lookup.requests + apply.requests);
 }
@@ -347,7 +345,8 @@ static double ram_bytes(const struct forecast *forecast)
     const struct plan *plan = forecast->plan;
     const struct point *point = forecast->point;
     const struct run_options *run = &plan->options.run;
-    double bytes = PROCESS_BYTES + RING_BYTES * reading_threads(plan, forecast->most_requests) +
+    double bytes = PROCESS_BYTES +
+                   RING_BYTES * reading_threads(plan, point, forecast->most_requests) +
                    (double)(point->sizing.dram_touched_bytes + point->index_bytes) +
                    SCRATCH_BYTES_PER_ID * (double)MIN(run->batch_ids, plan->sample.total.ids);
     bool any_compacts = false;
@@ -373,7 +372,8 @@ double point_wear_ids_per_s(const struct plan *plan, const struct point *point)
 /* Estimates a table's steady-state writes. Once the caches are full, each row that training reads
  * evicts a dirty one. Capacity that the first half of the workload left free is credited with some
  * of the rows that first appear in the second half. Each commit writes the dirty rows that remain
- * cached. The tables are taken to have equal shares of their rows cached. */
+ * cached: at most those that the workload named, and the new ones that were credited. The tables
+ * are taken to have equal shares of their rows cached. */
 static double written_bytes_per_day(const struct forecast *forecast, size_t t)
 {
     const struct plan *plan = forecast->plan;
@@ -385,13 +385,16 @@ static double written_bytes_per_day(const struct forecast *forecast, size_t t)
     double halves_per_s = point_wear_ids_per_s(plan, forecast->point) / forecast->halves[1].ids;
     double cached_rows = (double)MAX(all->gpu_rows, all->dram_rows + all->pmem_rows) * table->rows /
                          (double)plan->table_rows;
-    double evicted = warm->traffic.rows_written;
+    double evicted = warm->traffic.rows_written, held_share = 1;
     if (cached_rows < table->rows) {
         double seen_rows = table->halves[0].first_uses;
-        double held_share = fmax(cached_rows - seen_rows, 0) / fmax(table->rows - seen_rows, 1);
+        held_share = fmax(cached_rows - seen_rows, 0) / fmax(table->rows - seen_rows, 1);
         evicted = fmax(evicted, warm->traffic.misses - held_share * warm->first_uses);
     }
-    double committed = fmin(fmin(cached_rows, table->rows), interval_s * halves_per_s * warm->uses);
+    double halves = interval_s * halves_per_s;
+    double used_rows =
+        (double)plan->tables[t].distinct_ids + held_share * halves * warm->first_uses;
+    double committed = fmin(fmin(cached_rows, table->rows), fmin(used_rows, halves * warm->uses));
     double rows_per_s = halves_per_s * evicted + committed / interval_s;
     return rows_per_s * DAY_S *
            (WRITE_AMPLIFICATION * table->sizing->record_bytes + table->packing_bytes);

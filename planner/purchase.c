@@ -98,8 +98,8 @@ struct redis_purchase plan_price_redis(const struct plan *plan)
         bytes +=
             (double)plan->tables[t].rows * (double)(REDIS_KEY_BYTES + redis_value_bytes(row_bytes));
     }
-    uint64_t machines = MAX(machines_for(plan, 1 / network_seconds(plan, point)),
-                            (uint64_t)ceil(bytes / MAX_HOST_BYTES));
+    double ids_per_s = point_host_ids_per_s(plan, point, point_ids_per_s_at(plan, point, 1));
+    uint64_t machines = MAX(machines_for(plan, ids_per_s), (uint64_t)ceil(bytes / MAX_HOST_BYTES));
     bytes += (double)(machines * REDIS_PROCESS_BYTES);
     return (struct redis_purchase){.machines = machines,
                                    .ram_bytes = (uint64_t)bytes,

@@ -87,10 +87,11 @@ struct sentence report_redis(const struct plan *plan)
     struct sentence sentence = {{0}};
     sentence_append(
         &sentence,
-        "Redis would need %s of RAM on %s machine%s, for about %s %s. That is for one copy of "
+        "Redis would need %s of RAM %s %s machine%s, for about %s %s. That is for one copy of "
         "the rows under short keys, with no disk and no room for a new version.",
-        cli_bytes(redis->ram_bytes).text, cli_count(redis->machines).text,
-        redis->machines == 1 ? "" : "s", amount_text(redis->price).text, plan->options.currency);
+        cli_bytes(redis->ram_bytes).text, redis->machines == 1 ? "on" : "in all, spread over",
+        cli_count(redis->machines).text, redis->machines == 1 ? "" : "s",
+        amount_text(redis->price).text, plan->options.currency);
     if (plan->options.serves && plan->options.target_ids_per_s)
         sentence_append(&sentence, " It is taken to answer as fast as embtier does from memory.");
     return sentence;
@@ -114,7 +115,8 @@ struct sentence report_workload(const struct plan *plan)
                     cli_count(plan->table_rows).text);
     if (run->dim) sentence_append(&sentence, " of dim %u", run->dim);
     if (run->table_count > 1) sentence_append(&sentence, " in %zu tables", run->table_count);
-    if (run->optimizer_name) sentence_append(&sentence, " with %s", run->optimizer_name);
+    if (run->optimizer_name && (run->trains || strcmp(run->optimizer_name, "sgd") != 0))
+        sentence_append(&sentence, " with %s", run->optimizer_name);
     sentence_append(&sentence, ", on %u thread%s.", run->store.threads,
                     run->store.threads == 1 ? "" : "s");
     return sentence;

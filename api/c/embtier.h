@@ -1289,6 +1289,10 @@ typedef struct {
     /* Its index and disk if all rows are packed with no optimizer state, as for serving. */
     uint64_t packed_index_bytes, packed_disk_bytes;
     uint64_t dense_index_bytes, dense_disk_bytes; /* The same, if its keys are consecutive. */
+    uint32_t stripes; /* The parts of the host's cache, each with its own lock. */
+    /* A call takes a further thread for each so many of its keys, and of its read requests. */
+    uint32_t keys_per_thread, reads_per_thread;
+    uint32_t max_read_bytes; /* Adjacent rows share a read request, up to this size. */
 } embtier_sizing;
 
 /* Compute the memory and disk space that such a store needs.

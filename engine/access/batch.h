@@ -135,6 +135,8 @@ static inline void stripe_batch_unlock(const struct stripe_batch *stripe)
 
 /* Loops prefetch for this many keys in a tight run, and then work on them: see prefetch_each. */
 enum { PREFETCH_KEYS = 512 };
+/* A thread's least share of a lookup. */
+enum { MIN_CHUNK_KEYS = 512 };
 
 /* A loop that inserts misses into the cache calls this with each. */
 static inline void stripe_batch_prefetch_misses(const struct stripe_batch *stripe, uint32_t miss)

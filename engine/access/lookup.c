@@ -17,8 +17,7 @@
 
 enum {
     MAX_CHUNK_KEYS = 2048, /* Bounds how long a writer waits for a stripe. */
-    MIN_CHUNK_KEYS = 512,
-    PASS_KEYS = 1 << 20 /* Bounds the scratch of a huge call. */
+    PASS_KEYS = 1 << 20    /* Bounds the scratch of a huge call. */
 };
 
 /* A run of one feature's keys. If the feature is pooled, the run is of whole bags. */

@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <math.h>
 
+#include "engine/access/batch.h"
 #include "engine/gpu/gpu_stage.h"
 #include "tiers/ssd/packer.h"
 
@@ -267,7 +268,10 @@ embtier_status sizing_describe(const embtier_store_options *options,
     /* These are means over all rows. A row's room is the share of the host's cache that it takes.
      */
     double stored_bytes = 0, row_bytes = 0, set_bytes = 0, room = 0, dram_share = 0;
-    *sizing_out = (embtier_sizing){0};
+    *sizing_out = (embtier_sizing){.stripes = 1u << geometry.stripe_bits,
+                                   .keys_per_thread = MIN_CHUNK_KEYS,
+                                   .reads_per_thread = IO_REQUESTS_PER_THREAD,
+                                   .max_read_bytes = SSD_MAX_READ_BYTES};
     for (size_t t = 0; t < table_count; t++) {
         const struct table_definition *definition = &definitions[t];
         struct row_layout layout = definition_row_layout(definition);

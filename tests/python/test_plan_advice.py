@@ -213,6 +213,19 @@ def test_a_slow_network_limits_a_replica(plan, tmp_path):
     assert result["recommendation"]["machines"] == result["redis"]["machines"] == 10
 
 
+def test_redis_needs_as_many_machines_as_replicas_that_never_miss(plan):
+    result = plan(np.tile(np.arange(500), 40), serve=True, target_ids_per_s=100_000_000)
+    assert result["redis"]["machines"] == result["recommendation"]["machines"] > 10
+
+
+def test_a_larger_cache_does_not_wear_the_drive_faster(plan):
+    options = {"mode": "train", "table_rows": 10**8, "target_ids_per_s": 100_000, "policy": "lfu"}
+    sizes = [2**shift * MIB for shift in (6, 12, 15, 17)]
+    points = plan(zipf(20_000, 100_000, 1.2), dram=sizes, **options)["points"]
+    wear = [point["tb_written_per_day"] for point in points]
+    assert 0 < max(wear) < 1.02 * wear[0]
+
+
 class Page(HTMLParser):
     """The tags and the text that a browser shows before anything is unfolded."""
 

@@ -31,6 +31,8 @@ struct ssd_table;
 
 /* The top bits of a key's hash are its partition. */
 enum { SSD_PARTITION_BITS = 6, SSD_PARTITIONS = 1 << SSD_PARTITION_BITS };
+/* Adjacent records share a read request, up to this size. */
+#define SSD_MAX_READ_BYTES (256 * KIB)
 
 /* The hash is a bijection, so an index that holds hashes need not hold keys. */
 static inline uint64_t key_to_hash(int64_t key, uint64_t seed)

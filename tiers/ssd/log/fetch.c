@@ -10,7 +10,6 @@
  * call in its low INDEX_BITS. DIGIT_BITS is the width of one pass of the radix sort. */
 enum { INDEX_BITS = 26, DIGIT_BITS = 10 };
 
-#define MAX_REQUEST_BYTES (256 * KIB)
 #define READ_BUFFER_BYTES (4 * MIB)
 
 /* The records that one I/O request covers. */
@@ -263,7 +262,7 @@ static size_t plan_reads(struct fetch *fetch, size_t count)
         uint64_t start = offset & ~mask, end = (offset + extent.bytes + mask) & ~mask;
         const struct io_request *last = requests ? &fetch->requests[requests - 1] : NULL;
         if (!last || fetch->spans[requests - 1].segment != segment ||
-            start > last->offset + last->bytes || end - last->offset > MAX_REQUEST_BYTES) {
+            start > last->offset + last->bytes || end - last->offset > SSD_MAX_READ_BYTES) {
             fetch->requests[requests] = (struct io_request){.offset = start};
             fetch->spans[requests++] = (struct span){segment, position, position};
         }
