@@ -104,7 +104,8 @@ if(NOT EMBTIER_SANITIZE)
     $<TARGET_FILE:mutant_sweep> $<TARGET_FILE:mutant_read_write_races>)
 endif()
 
-add_custom_target(soak USES_TERMINAL DEPENDS test_sweep test_kills test_damage test_full_disk
+add_custom_target(soak USES_TERMINAL
+  DEPENDS test_sweep test_kills test_server_kills test_damage test_full_disk
   COMMAND sh ${CMAKE_CURRENT_SOURCE_DIR}/soak.sh WORKING_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 
 if(EMBTIER_FUZZ)
