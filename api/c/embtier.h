@@ -338,7 +338,7 @@ typedef enum {
     EMBTIER_ENCODING_FLOAT32 = 1,
     EMBTIER_ENCODING_FLOAT16 = 2,
     EMBTIER_ENCODING_BFLOAT16 = 3,
-    /* These two may have a scale for the tensor, for each row, or for each block. */
+    /* The float8 types may have a scale for the tensor, for each row, or for each block. */
     EMBTIER_ENCODING_FLOAT8_E4M3FN = 4,
     EMBTIER_ENCODING_FLOAT8_E5M2 = 5,
     /* GGUF's blocks of 32 weights, each with a float16 scale. */
@@ -766,8 +766,8 @@ embtier_status embtier_prefetch_many(embtier_store *store, const embtier_feature
  * norm, pass gradient_scale = fmin(1, limit / norm) to the apply. No row is read. */
 embtier_status embtier_gradient_norm(embtier_store *store, const embtier_feature *features,
                                      size_t feature_count, double *norm_out);
-/* The same for each table by itself, in one call. norms_out has feature_count entries, and each
- * gets the norm of its feature's table, over all of that table's features. */
+/* Compute each table's own gradient norm, in one call. norms_out has feature_count entries, and
+ * each gets the norm of its feature's table, over all of that table's features. */
 embtier_status embtier_table_gradient_norms(embtier_store *store, const embtier_feature *features,
                                             size_t feature_count, double *norms_out);
 
@@ -1288,7 +1288,7 @@ typedef struct {
     uint64_t packing_write_bytes; /* What packing writes for each key that enters the log. */
     /* Its index and disk if all rows are packed with no optimizer state, as for serving. */
     uint64_t packed_index_bytes, packed_disk_bytes;
-    uint64_t dense_index_bytes, dense_disk_bytes; /* The same, if its keys are consecutive. */
+    uint64_t dense_index_bytes, dense_disk_bytes; /* Packed, with consecutive keys. */
     uint32_t stripes; /* The parts of the host's cache, each with its own lock. */
     /* A call takes a further thread for each so many of its keys, and of its read requests. */
     uint32_t keys_per_thread, reads_per_thread;

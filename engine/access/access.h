@@ -47,7 +47,7 @@ struct stepped_rows {
  * head of each row that it stores gets its count and timestamp, and becomes GPU_CLEAN. */
 embtier_status store_apply_stepped(embtier_store *store, const struct stepped_rows *stepped,
                                    size_t tables);
-/* These two take at most one feature for each table. A failure changes none of the tables. */
+/* An upsert or a removal takes at most one feature for each table. A failure changes no table. */
 embtier_status store_upsert(embtier_store *store, const struct feature *features, size_t count);
 embtier_status store_remove(const struct feature *features, size_t count, size_t *removed_out);
 embtier_status table_upsert(embtier_table *table, const int64_t *keys, size_t count,

@@ -24,8 +24,8 @@ embtier_status texts_store_features(const struct feature *features, size_t count
 /* Stores those that texts_read gave, from any table. */
 embtier_status texts_store(embtier_table *table, const struct text *texts, size_t count);
 
-/* These two follow a removal of rows, which their failure does not undo (X1). The first removes the
- * texts of those keys, and the second reads all texts to remove those with no row. */
+/* Texts are removed after their rows, and a failure does not undo that removal (X1). texts_remove
+ * takes the keys, and texts_remove_unused reads all texts to find those with no row. */
 void texts_remove(embtier_table *table, const int64_t *keys, size_t count);
 void texts_remove_unused(embtier_table *table);
 
