@@ -34,7 +34,8 @@ static uint32_t pick_one(struct table_cache *cache, const struct victim_rules *r
                 best_rank = rank;
             }
         }
-        if (seen >= WINDOW_ROWS && best != NO_SLOT) break;
+        /* A window also ends after as many buckets, for a call that empties most of a cache. */
+        if (max_u64(seen, step) >= WINDOW_ROWS && best != NO_SLOT) break;
     }
     return best;
 }

@@ -146,12 +146,13 @@ static void mark_span(const struct fetch *fetch, const struct span *span, enum l
         record_at(fetch, position)->lost = cause;
 }
 
-/* Requests end roughly in order. So this loads a later record's struct into the CPU's cache, and
- * the row that a nearer one points at. */
+/* Requests end roughly in order. So this prefetches the pointer to a later record, the struct of a
+ * nearer one, and the row of one that is nearer still. */
 static void prefetch_after(const struct fetch *fetch, size_t position)
 {
     enum { AHEAD = 4 };
-    if (position + 2 * AHEAD >= fetch->count) return;
+    if (position + 3 * AHEAD >= fetch->count) return;
+    prefetch(&fetch->records[fetch->order[position + 3 * AHEAD] % (1 << INDEX_BITS)]);
     prefetch(record_at(fetch, position + 2 * AHEAD));
     const void *row = record_at(fetch, position + AHEAD)->weights;
     if (row) prefetch_bytes(row, 4 * LINE_BYTES);
