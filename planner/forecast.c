@@ -1,5 +1,5 @@
 /* The cost model. It predicts a point's throughput, memory, SSD wear and cost from its simulated
- * traffic and the machine's profile. docs/guide/planning.md describes the model. */
+ * traffic and the machine's profile. docs/reference/plans.md describes the model. */
 #include "plan.h"
 
 #include <math.h>

@@ -1,5 +1,5 @@
 /* A machine's profile: the speeds, endurance and prices that the planner assumes or has measured.
- * docs/guide/planning.md explains each figure. */
+ * docs/reference/plans.md explains each figure. */
 #ifndef EMBTIER_PLANNER_PROFILE_H
 #define EMBTIER_PLANNER_PROFILE_H
 

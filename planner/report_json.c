@@ -1,4 +1,4 @@
-/* A plan as JSON. docs/guide/planning.md lists the fields. */
+/* A plan as JSON. docs/reference/plans.md lists the fields. */
 #include "report.h"
 
 #include <math.h>
