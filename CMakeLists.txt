@@ -7,7 +7,7 @@ if(SKBUILD)
     message(FATAL_ERROR "${REMEDY}")
   endif()
 endif()
-project(embtier VERSION 0.1.0 LANGUAGES C)
+project(embtier VERSION 0.2.0 LANGUAGES C)
 
 option(EMBTIER_TESTS "Build the tests (needs Criterion), and keep assertions" OFF)
 option(EMBTIER_PROGRAMS "Build embtier and tierbench" ON)

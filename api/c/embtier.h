@@ -32,12 +32,14 @@
  *             means the defaults. A call that fills a struct takes its sizeof too.
  *
  * Later releases
- *   A program keeps working with later releases, rebuilt or not, and they open what this one
- *   stored. They may add calls, fields at the end of a struct, and values to an enum: treat any
- *   status other than EMBTIER_OK as a failure, and expect a table to have a row type or optimizer
- *   that you do not know. They may raise a MAX below and lower a MIN, so do not size an array by
- *   one. They may change messages, the order of a scan, what this header says about speed and about
- *   the library's internals, and the defaults that affect no result. */
+ *   Later releases keep these names and this ABI, and open what this one stored. Their CHANGELOG.md
+ *   gives an upgrade step for each change in behaviour.
+ *
+ *   They may add calls, fields at the end of a struct, and values to an enum: treat any status
+ *   other than EMBTIER_OK as a failure, and expect a table to have a row type or optimizer that you
+ *   do not know. They may raise a MAX below and lower a MIN, so do not size an array by one. They
+ *   may change messages, the order of a scan, what this header says about speed and about the
+ *   library's internals, and the defaults that affect no result. */
 #ifndef EMBTIER_H
 #define EMBTIER_H
 
@@ -50,7 +52,7 @@ extern "C" {
 #endif
 #pragma GCC visibility push(default)
 
-#define EMBTIER_VERSION "0.1.0"
+#define EMBTIER_VERSION "0.2.0"
 
 #define EMBTIER_MIN_DRAM_BYTES 1048576
 #define EMBTIER_MIN_PMEM_BYTES 1048576

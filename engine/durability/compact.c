@@ -162,7 +162,11 @@ static embtier_status compact_segment(embtier_store *store, struct segment *segm
     return EMBTIER_OK;
 }
 
-embtier_status compact_round(embtier_store *store, struct compaction round, struct failure *damage)
+/* Compacts one victim after another. Returns EMBTIER_FULL if the disk lacks room for a copy, since
+ * a victim's space returns only at the next commit. A damaged row does not end the round; the first
+ * such cause is kept in damage. */
+static embtier_status compact_round(embtier_store *store, struct compaction round,
+                                    struct failure *damage)
 {
     const char *directory = store->directory.text;
     bool in_memory = round.victims == VICTIMS_IN_MEMORY;

@@ -8,10 +8,6 @@
 
 #include "engine/durability/durability.h"
 
-/* Compacts one victim after another. Returns EMBTIER_FULL if the disk lacks room for a copy, since
- * a victim's space returns only at the next commit. A damaged row does not end the round; the first
- * such cause is kept in damage. */
-embtier_status compact_round(embtier_store *store, struct compaction round, struct failure *damage);
 /* Runs a round that no caller asked for. Its failure shows in the store's health, unless it is only
  * for lack of room. */
 embtier_status compact_automatically(embtier_store *store, struct compaction round);
