@@ -44,7 +44,7 @@ def lines_of_class(name: str, kind: type) -> Iterator[str]:
     ours = [base for base in kind.__mro__ if base.__module__.startswith("embtier")]
     constructors = [vars(base)["__init__"] for base in ours if "__init__" in vars(base)]
     yield name + (signature_of(*constructors) if constructors and name not in HANDLES else "")
-    for base in kind.__mro__[1:-1]:
+    for base in (base for base in kind.__mro__[1:-1] if base.__module__ != "abc"):
         is_exported = base in vars(sys.modules["embtier"]).values()
         if is_exported or (base not in ours and any(base in own.__bases__ for own in ours)):
             yield f"{name} derives from {base.__name__}"
