@@ -289,7 +289,7 @@ def test_long_numbers_make_no_rows_in_a_text_table(store, table):
         lambda *batch: table.load([batch]),
         lambda *batch: store.apply_many({"t": batch}),
     ):
-        with pytest.raises(ValueError, match=f"is not the id '{SNOWFLAKE}'"):
+        with pytest.raises(ValueError, match=f"would miss the row '{SNOWFLAKE}'"):
             call(ids, rows)
     assert len(table) == 0 and not table.contains(ids).any()
 

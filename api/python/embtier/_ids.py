@@ -178,7 +178,7 @@ def check_hashes(table: BaseTable, keys: Array, padding_key: int | None, use: Us
 
 def _refuse_number(table: BaseTable, number: int) -> NoReturn:
     raise ValueError(
-        f"table '{table.name}' has text keys, so a plain number such as {number} is not the id "
+        f"table '{table.name}' has text keys, so plain numbers such as {number} would miss the row "
         f"'{number}'; pass the ids as strings, as with ids.astype(str). Integers count as hashes "
         "only if one of them has a row, or in the array that embtier.hash_strings returns"
     )
