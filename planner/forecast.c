@@ -51,7 +51,7 @@ static double wait_seconds(const struct plan *plan, const struct point *point, s
 }
 
 /* Returns the expected reads for one call's rows, which lie at random among stored_rows others.
- * Adjacent pages share a request, which is charged for whole pages, as an SSD fetches them. */
+ * Requests read whole pages, and adjacent pages share a request. */
 static struct reads reads_among(const embtier_sizing *sizing, double rows, double stored_rows,
                                 double record_bytes)
 {

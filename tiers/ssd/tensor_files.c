@@ -18,7 +18,6 @@ enum { SAMPLES = 256, SAMPLE_BYTES = 4096 };
 
 struct open_file {
     int fd;
-    uint32_t sector_bytes;
     struct file_stamp stamp;
 };
 
@@ -58,27 +57,29 @@ struct transfer {
     } * covers;
 };
 
-/* Covers the pieces with requests for whole sectors, as direct I/O needs, and returns their number.
- * A request spans a gap of up to a page, which costs less than a second request. None is too large
- * for the buffers that the I/O layer lends. */
+static uint64_t page_of(uint64_t offset)
+{
+    return offset / PAGE_BYTES * PAGE_BYTES;
+}
+
+/* Covers the pieces with requests for whole pages, as direct I/O needs, and returns their number.
+ * None is too large for the buffers that the I/O layer lends. */
 static size_t plan_requests(const struct transfer *transfer, size_t piece_count)
 {
     size_t count = 0;
     for (size_t p = 0; p < piece_count; p++) {
         const struct piece *piece = &transfer->pieces[p];
-        const struct open_file *file = &transfer->files->open[piece->file];
-        uint64_t end = round_up(piece->offset + piece->bytes, file->sector_bytes);
-        for (uint64_t at = piece->offset / file->sector_bytes * file->sector_bytes; at < end;) {
+        int fd = transfer->files->open[piece->file].fd;
+        for (uint64_t page = page_of(piece->offset); page < piece->offset + piece->bytes;
+             page += PAGE_BYTES) {
             struct io_request *last = count ? &transfer->requests[count - 1] : NULL;
-            if (!last || last->fd != file->fd || at < last->offset ||
-                at > last->offset + last->bytes + PAGE_BYTES ||
-                at >= last->offset + IO_LENT_BYTES) {
+            if (!last || last->fd != fd || page < last->offset ||
+                page > last->offset + last->bytes || page >= last->offset + IO_LENT_BYTES) {
                 transfer->covers[count].first = p;
                 last = &transfer->requests[count++];
-                *last = (struct io_request){.fd = file->fd, .offset = at};
+                *last = (struct io_request){.fd = fd, .offset = page};
             }
-            at = min_u64(end, last->offset + IO_LENT_BYTES);
-            last->bytes = (uint32_t)max_u64(last->bytes, at - last->offset);
+            last->bytes = (uint32_t)max_u64(last->bytes, page + PAGE_BYTES - last->offset);
             transfer->covers[count - 1].end = p + 1;
         }
     }
@@ -191,7 +192,6 @@ static embtier_status open_all(struct tensor_map *map, struct tensor_files **fil
         if (fd < 0) return fail_io(fd, "open", file->path);
         struct open_file *open = &files->open[files->count++];
         open->fd = fd;
-        open->sector_bytes = (uint32_t)min_u64(fs->alignment(fd), PAGE_BYTES);
         int result = fs->stamp(fd, &open->stamp);
         if (result < 0) return fail_io(result, "measure", file->path);
     }

@@ -56,7 +56,6 @@ static embtier_status open_file(struct log *log, struct segment *segment)
     if (segment->missing) return fail_damaged(path.text, "it is missing");
     if (fd < 0) return fail_io(fd, flags & O_CREAT ? "create" : "open", path.text);
     if (flags & O_CREAT) log->directory_unsynced = true;
-    if (log->direct) segment->sector_bytes = (uint32_t)min_u64(fs->alignment(fd), BLOCK_ALIGNMENT);
     segment->on_disk = true;
     segment->fd = fd;
     segment->descriptor = entry;

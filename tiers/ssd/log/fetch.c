@@ -1,5 +1,5 @@
 /* Reading records and verifying their checksums. A read sorts its records by address, merges
- * neighbours into aligned requests, and submits those together. */
+ * neighbours into page-aligned requests, and submits those together. */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -228,12 +228,13 @@ static uint64_t read_attached(struct fetch *fetch, struct scratch *scratch)
 }
 
 /* Copies out the records whose blocks are not yet written, builds requests for the others, and
- * returns the number of requests. Records in the same or in neighbouring pages share a request,
- * which is cut to whole sectors. It takes LOG_LOCK. */
+ * returns the number of requests. A request covers whole pages. Direct I/O may allow single
+ * sectors, but most disks read a page at least as fast. It takes LOG_LOCK. */
 static size_t plan_reads(struct fetch *fetch, size_t count)
 {
     struct log *log = fetch->log;
     size_t requests = 0;
+    uint64_t mask = BLOCK_ALIGNMENT - 1;
     mutex_lock(&log->lock);
     for (uint32_t position = 0; position < count; position++) {
         struct segment *segment =
@@ -259,12 +260,10 @@ static size_t plan_reads(struct fetch *fetch, size_t count)
                                                           block->data + (offset - block->offset)));
             continue;
         }
-        uint64_t mask = segment->sector_bytes - 1;
         uint64_t start = offset & ~mask, end = (offset + extent.bytes + mask) & ~mask;
         const struct io_request *last = requests ? &fetch->requests[requests - 1] : NULL;
         if (!last || fetch->spans[requests - 1].segment != segment ||
-            start / PAGE_BYTES > divide_up(last->offset + last->bytes, PAGE_BYTES) ||
-            end - last->offset > SSD_MAX_READ_BYTES) {
+            start > last->offset + last->bytes || end - last->offset > SSD_MAX_READ_BYTES) {
             fetch->requests[requests] = (struct io_request){.offset = start};
             fetch->spans[requests++] = (struct span){segment, position, position};
         }

@@ -51,8 +51,6 @@ struct segment {
     uint64_t *lost;    /* NULL, or a bit for each record that is known to be damaged or marked. */
     _Atomic bool has_lost;
     _Atomic bool missing; /* The last attempt to open its file found none. */
-    /* What its reads are aligned to: a page, until direct I/O on its file is seen to allow less. */
-    _Atomic uint32_t sector_bytes;
     struct block *blocks; /* Those not yet written, newest first. */
     struct segment *next_dead;
     /* These are for a packed segment. All but packed.first are fixed once it has a live record. */

@@ -125,7 +125,6 @@ embtier_status segment_create(struct ssd_table *table, uint64_t id, uint32_t rec
                                 .live = live,
                                 .attached = attached,
                                 .changed = changed,
-                                .sector_bytes = BLOCK_ALIGNMENT,
                                 .fd = -1};
     *segment_out = log->segments[segment->index] = segment;
     table->segment_count++;
