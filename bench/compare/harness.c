@@ -221,7 +221,7 @@ void harness_warm(struct harness *harness)
 void harness_overwrite_until_compacting(struct harness *harness, struct side *side)
 {
     enum { STEPS_A_TABLE = 8, MAX_TABLES = 100 };
-    uint64_t before = harness_count(harness, side).compactions;
+    struct side_counters before = harness_count(harness, side);
     /* After the first compaction, continue for a quarter of the steps that it took to trigger. */
     for (uint64_t steps = 1, last = UINT64_MAX; steps <= last && active(harness, side); steps++) {
         harness_progress(harness, "making dead rows", steps, 0);
@@ -229,7 +229,11 @@ void harness_overwrite_until_compacting(struct harness *harness, struct side *si
         if (side == &harness->ours) harness_flush(harness, side);
         harness_wait_idle(harness, side);
         if (last != UINT64_MAX) continue;
-        if (harness_count(harness, side).compactions > before) last = steps + steps / 4;
+        struct side_counters now = harness_count(harness, side);
+        /* A table that packs itself drops its dead rows that way, and may never compact. */
+        bool shrank = side == &harness->ours && now.disk_bytes < before.disk_bytes;
+        if (now.compactions > before.compactions || shrank) last = steps + steps / 4;
+        before = now;
         if (steps == (uint64_t)STEPS_A_TABLE * MAX_TABLES)
             harness_ok(harness, side, "overwrites never led to a compaction; raise --keys");
     }
