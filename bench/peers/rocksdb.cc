@@ -139,9 +139,8 @@ class Rocks
   public:
     explicit Rocks(const side_options &options)
         : dir_(options.dir), ram_bytes_(options.ram_bytes), dim_(options.dim),
-          training_(options.work == SIDE_TRAIN), read_only_(options.work == SIDE_LOOKUP),
-          row_floats_(training_ ? 2 * dim_ : dim_), rows_(options.batch * row_floats_),
-          sums_(options.batch * dim_)
+          training_(options.work == SIDE_TRAIN), row_floats_(training_ ? 2 * dim_ : dim_),
+          rows_(options.batch * row_floats_), sums_(options.batch * dim_)
     {
         no_wal_.disableWAL = true;
         rocksdb::Options loading = shared_options();
@@ -253,10 +252,10 @@ class Rocks
          * RAM. */
         table.no_block_cache = true;
         table.checksum = rocksdb::kXXH3; /* A portable build computes CRC32C in software. */
-        /* Small blocks speed up lookups by more than their larger index costs, but slow down
-         * flushes and compactions. */
-        table.block_size = read_only_ ? 512 : 4096;
-        table.block_align = !read_only_;
+        /* Smaller blocks are slower to read from a disk with 4 KiB sectors, and their larger index
+         * takes RAM from the row cache. */
+        table.block_size = 4096;
+        table.block_align = true;
         if (training_) table.filter_policy.reset(rocksdb::NewBloomFilterPolicy(10));
 
         rocksdb::Options options;
@@ -357,7 +356,7 @@ class Rocks
     const std::string dir_;
     const uint64_t ram_bytes_;
     const size_t dim_;
-    const bool training_, read_only_;
+    const bool training_;
     const size_t row_floats_;
     bool serving_ = false;
     HugeVector<float> rows_, sums_; /* Both have one row per distinct key. */
