@@ -167,7 +167,8 @@ def main() -> None:
     if not results:
         sys.exit("Nothing was measured.")
     if not options.parts:
-        performance_page.write(results | {"machine": {"All but any below": host}}, ROOT, keep=False)
+        results["machine"] = {"All that have no row of their own": host}
+        performance_page.write(results, ROOT, keep=False)
 
 
 if __name__ == "__main__":
