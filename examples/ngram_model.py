@@ -56,7 +56,7 @@ def save_random_model(folder: Path, rows_per_head: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rows-per-head", type=int, default=100_000)
-    parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--dram", default="8MiB", help="the table's cache")
     options = parse_flags(parser)
     torch.manual_seed(0)

@@ -274,6 +274,6 @@ def test_a_real_model_with_a_tenth_of_its_table_cached(name):
 
 
 def test_the_example_learns_its_text(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["ngram_model.py", "--rows-per-head=2000", "--steps=45"])
+    monkeypatch.setattr(sys, "argv", ["ngram_model.py", "--rows-per-head=2000"])
     ngram_model.main()
     assert capsys.readouterr().out.count(ngram_model.TEXT.decode()) == 2
