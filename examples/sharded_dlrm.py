@@ -11,6 +11,7 @@ from itertools import islice
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Imported later, it would keep the group's threads alive at exit.
 from common import COUNTS, FIELDS, auc, read_criteo
 from flags import parse_flags
 from torch import Tensor, nn

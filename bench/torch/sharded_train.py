@@ -17,6 +17,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Imported later, it would keep the group's threads alive at exit.
 from torch import Tensor
 from workload import BATCH_IDS, DIM, Zipf, keys_of
 

@@ -278,7 +278,14 @@ def test_any_ranks_state_dict_restores_the_rows_of_all(tmp_path):
 def test_the_example_learns_under_torchrun(data, tmp_path):
     launch = "-m torch.distributed.run --nproc-per-node 2 --local-addr 127.0.0.1"
     rendezvous = f"--rdzv-backend c10d --rdzv-endpoint {tmp_path}/file --rdzv-conf store_type=file"
-    example = ROOT / "examples/sharded_dlrm.py", data / "criteo_8k_train.tsv", "--checkpoints"
+    # A gloo thread that outlives the interpreter aborts the process, but only now and then.
+    (tmp_path / "example.py").write_text(
+        f"import pathlib, sys; sys.path.insert(0, {str(ROOT / 'examples')!r})\n"
+        "import sharded_dlrm; sharded_dlrm.main()\n"
+        "names = [each.read_text() for each in pathlib.Path('/proc/self/task').glob('*/comm')]\n"
+        "assert not any('gloo' in name for name in names), names\n"
+    )
+    example = tmp_path / "example.py", data / "criteo_8k_train.tsv", "--checkpoints"
     result = subprocess.run(
         [sys.executable, *launch.split(), *rendezvous.split(), *example, tmp_path / "run"],
         env=child_environment() | {"GLOO_SOCKET_IFNAME": "lo"},
