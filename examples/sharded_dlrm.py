@@ -11,7 +11,7 @@ from itertools import islice
 
 import torch
 import torch.distributed as dist
-import torch.distributed.nn  # Imported later, it would keep the group's threads alive at exit.
+import torch.distributed.nn  # If imported after init_process_group, it keeps gloo's threads alive.
 from common import COUNTS, FIELDS, auc, read_criteo
 from flags import parse_flags
 from torch import Tensor, nn

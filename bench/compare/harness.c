@@ -230,7 +230,7 @@ void harness_overwrite_until_compacting(struct harness *harness, struct side *si
         harness_wait_idle(harness, side);
         if (last != UINT64_MAX) continue;
         struct side_counters now = harness_count(harness, side);
-        /* A table that packs itself drops its dead rows that way, and may never compact. */
+        /* Packing also drops dead rows, but counts as no compaction: only the files shrink. */
         bool shrank = side == &harness->ours && now.disk_bytes < before.disk_bytes;
         if (now.compactions > before.compactions || shrank) last = steps + steps / 4;
         before = now;

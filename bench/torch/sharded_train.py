@@ -17,7 +17,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-import torch.distributed.nn  # Imported later, it would keep the group's threads alive at exit.
+import torch.distributed.nn  # If imported after init_process_group, it keeps gloo's threads alive.
 from torch import Tensor
 from workload import BATCH_IDS, DIM, Zipf, keys_of
 

@@ -280,8 +280,8 @@ def test_the_example_learns_under_torchrun(data, tmp_path):
     rendezvous = f"--rdzv-backend c10d --rdzv-endpoint {tmp_path}/file --rdzv-conf store_type=file"
     # A gloo thread that outlives the interpreter aborts the process, but only now and then.
     (tmp_path / "example.py").write_text(
-        f"import pathlib, sys; sys.path.insert(0, {str(ROOT / 'examples')!r})\n"
-        "import sharded_dlrm; sharded_dlrm.main()\n"
+        f"import pathlib, runpy, sys; sys.path.insert(0, {str(ROOT / 'examples')!r})\n"
+        "runpy.run_module('sharded_dlrm', run_name='__main__')\n"
         "names = [each.read_text() for each in pathlib.Path('/proc/self/task').glob('*/comm')]\n"
         "assert not any('gloo' in name for name in names), names\n"
     )

@@ -229,7 +229,7 @@ static uint64_t read_attached(struct fetch *fetch, struct scratch *scratch)
 
 /* Copies out the records whose blocks are not yet written, builds requests for the others, and
  * returns the number of requests. A request covers whole pages. Direct I/O may allow single
- * sectors, but most disks read a page at least as fast. It takes LOG_LOCK. */
+ * sectors, but some disks read those more slowly. It takes LOG_LOCK. */
 static size_t plan_reads(struct fetch *fetch, size_t count)
 {
     struct log *log = fetch->log;
